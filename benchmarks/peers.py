@@ -19,6 +19,7 @@ import psutil
 from kv_transfer import ucx
 from kv_transfer.settings import TransferSettings
 from segue.layout import free_ports
+from segue.process_group import kill_group
 
 PROJECT = Path(__file__).parents[1]
 TOOLS = Path(os.environ.get("SEGUE_TOOLS") or Path.home() / ".cache" / "segue")
@@ -128,8 +129,7 @@ def run(
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(5)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            kill_group(process.pid)
             process.wait()
 
 

@@ -75,8 +75,10 @@ async def _accepted(endpoint: Endpoint, usual: Dialect) -> Dialect:
     """Drops what the server refuses, and measures what it adds to a prompt."""
     content, tokens = ([*PLAIN_IDS[:8]], 8) if usual.api == "token-ids" else (OPENING, 0)
     strict = replace(usual, ignore_eos=False)
+    dialects = [replace(usual, lists_ids=True)] if usual.api == "token-ids" else []
+    dialects += [usual, strict, replace(strict, limit_field="max_completion_tokens")]
     refusals = []
-    for dialect in (usual, strict, replace(strict, limit_field="max_completion_tokens")):
+    for dialect in dialects:
         try:
             return replace(dialect, overhead=await _count(endpoint, dialect, content) - tokens)
         except RefusedError as error:

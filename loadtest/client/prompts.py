@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadtest.client.endpoint import CHAT, COMPLETIONS
+from loadtest.client.stream import Answer
 from loadtest.workload.items import Item, draws, token_ids
 
 Api = Literal["chat", "completions", "token-ids"]
@@ -36,7 +37,7 @@ _WORDS = """
 """
 WORDS = tuple(_WORDS.split())
 OPENING = "Say"  # templates trim a leading space, which would change the first word's tokens
-PLAIN_IDS = range(32, 256)  # in every vocabulary
+PLAIN_IDS = range(35, 94)  # in every vocabulary, and in most they are ASCII characters
 MARK_WORDS = 4  # put before a file's own prompts, so that no earlier run has cached them
 
 
@@ -48,6 +49,7 @@ class Dialect:
     api: Api
     limit_field: str = "max_tokens"
     ignore_eos: bool = True
+    lists_ids: bool = False  # asks for the answer's ids, since some tokens have no text
     overhead: int = 0  # tokens that the template and the opening add to a prompt
     words: Sequence[str] = WORDS
     tokens_per_word: float = 1.0
@@ -76,6 +78,8 @@ class Dialect:
             body[self.limit_field if "messages" in own else "max_tokens"] = output_tokens
         if self.ignore_eos and not may_stop:
             body["ignore_eos"] = True
+        if self.lists_ids:
+            body["return_token_ids"] = True
         return body | self.extra_body
 
     def _content(self, item: Item, salt: str, tokens: int) -> str | list[int]:
@@ -109,10 +113,11 @@ def path_of(body: Body) -> str:
     return CHAT if "messages" in body else COMPLETIONS
 
 
-def answered(body: Body, text: str, tokens: int) -> Body:
+def answered(body: Body, answer: Answer, tokens: int) -> Body:
     """The conversation so far, with the server's real answer, which its cache may hold."""
+    text = "".join(answer.text)
     if "messages" in body:
         return {"messages": [*body["messages"], {"role": "assistant", "content": text}]}
-    prompt = body["prompt"]
-    # The API gives no ids back, so filler of the same length stands in for them.
-    return {"prompt": prompt + (text if isinstance(prompt, str) else [PLAIN_IDS[0]] * tokens)}
+    if isinstance(prompt := body["prompt"], str):
+        return {"prompt": prompt + text}
+    return {"prompt": prompt + (answer.token_ids or [PLAIN_IDS[0]] * tokens)}

@@ -59,7 +59,7 @@ class Sender:
                     length = request.prompt_tokens + skipped.prompt_tokens
                     self._report(Record(record.due, length, error="an earlier turn failed"))
                 return
-            history = answered(request.body, "".join(answer.text), record.output_tokens)
+            history = answered(request.body, answer, record.output_tokens)
             request = self.prepare(turn, history, record.prompt_tokens + record.output_tokens)
             due = await wait_until(perf_counter() + turn.at)
 

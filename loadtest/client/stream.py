@@ -19,6 +19,7 @@ class _Choice(msgspec.Struct, gc=False):
     index: int | None = 0
     text: str | None = None
     delta: _Delta | None = None
+    token_ids: list[int] | None = None
     finish_reason: str | None = None
 
 
@@ -58,6 +59,7 @@ class Answer:
         self.last = 0.0
         self.gaps = array("d")  # of the first choice
         self.text: list[str] = []
+        self.token_ids: list[int] = []  # of the first choice, if the server lists them
         self.finish_reasons: list[str] = []
         self.usage: _Usage | None = None
         self.segue: dict[str, Any] = {}  # Segue's account: the path, and each stage's seconds
@@ -93,8 +95,10 @@ class Answer:
             elif delta and (delta.reasoning_content or delta.reasoning):
                 self._reasoned = True
                 self._delivered(choice, now)
-            elif delta and (delta.tool_calls or delta.refusal):
+            elif choice.token_ids or (delta and (delta.tool_calls or delta.refusal)):
                 self._delivered(choice, now)
+            if choice.token_ids and not choice.index:
+                self.token_ids += choice.token_ids
             if choice.finish_reason:
                 # The last token, such as an end of sequence, often has no text.
                 self.finish_reasons.append(choice.finish_reason)

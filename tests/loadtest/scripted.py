@@ -25,6 +25,7 @@ class ScriptedServer:
     ttft: float = 0.1
     tpot: float = 0.02
     per_chunk: int = 1  # after the first token
+    word: str = " tok"  # each token's text
     reasoning: int = 0  # tokens streamed as reasoning before the content
     reasoning_field: str = "reasoning_content"
     hidden_reasoning: int = 0  # tokens that only the usage shows
@@ -94,8 +95,10 @@ class ScriptedServer:
         async def event(**chunk):
             await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
-        async def choice(name, text, finish_reason=None):
+        async def choice(name, text, finish_reason=None, ids=()):
             said = {"delta": {name: text}} if chat else {"text": text}
+            if exchange.body.get("return_token_ids"):
+                said["token_ids"] = list(ids)
             await event(choices=[{"index": 0, **said, "finish_reason": finish_reason}])
 
         await choice("content", "")  # as servers announce the role, before any token
@@ -109,7 +112,7 @@ class ScriptedServer:
             sent += size
             await asyncio.sleep(first + (sent - 1) * self.tpot - loop.time())
             exchange.deliveries.append(loop.time())
-            await choice(name, " tok" * size)
+            await choice(name, self.word * size, ids=range(sent - size, sent))
             if fault == "hang":
                 await asyncio.Event().wait()
             if fault == "reset":

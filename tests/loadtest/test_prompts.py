@@ -25,6 +25,7 @@ def shared(*prompts):
         ({"count": lambda text: len(text.split()) + text.count("student")}, "chat"),
         ({"refuses": ("messages",)}, "completions"),
         ({"count": len}, "token-ids"),
+        ({"count": len, "refuses": ("return_token_ids",)}, "token-ids"),
         ({"refuses": ("ignore_eos", "max_tokens")}, "chat"),
     ],
 )
@@ -87,6 +88,14 @@ def test_a_later_turn_follows_the_real_answer_after_the_pause(measure):
     assert second.body["messages"][:2] == [*first.body["messages"], answer]
     assert second.arrived - first.deliveries[-1] == pytest.approx(2.0, abs=0.002)
     assert (run.summary.ttft.max, run.notes) == (pytest.approx(0.1), [])
+
+
+def test_tokens_with_no_text_are_timed_and_continued_by_their_ids(measure):
+    server = ScriptedServer(word="")
+    (run,) = measure(server, api="token-ids", input_tokens="20", turns=2, **FEW).runs
+    first, second = (each.body["prompt"] for each in server.exchanges[:2])
+    assert second[:23] == [*first, 0, 1, 2]
+    assert (run.summary.errors, run.summary.ttft.max) == ({}, pytest.approx(0.1))
 
 
 def test_the_turns_after_a_failed_one_are_misses(measure):
