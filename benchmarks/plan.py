@@ -34,11 +34,11 @@ WARM_UP, REQUESTS = 2000, 8000
 
 
 def timed_plan(**given: Any) -> tuple[Plan, str]:
-    start, settings = time.process_time(), PlanSettings(**given)
+    start, settings = time.monotonic(), PlanSettings(**given)
     shape = load_shape(given["model"])
     demand = Demand(settings, shape.max_position_embeddings)
     plan = make_plan(estimated_layouts(shape, settings), demand)
-    return plan, f"{time.process_time() - start:.0f}"
+    return plan, f"{time.monotonic() - start:.0f}"
 
 
 def deepseek() -> str:
@@ -55,7 +55,7 @@ def deepseek() -> str:
         if not plan.colocated:
             rows.append(["", "", "colocated: missed the targets at every size tried", *[""] * 4])
     header = ["published", "plan for", "simulated fleet", "GPUs", "total tokens/s per GPU"]
-    return report.table([*header, "TPOT p99 ms", "CPU s to plan"], rows)
+    return report.table([*header, "TPOT p99 ms", "seconds to plan"], rows)
 
 
 def check() -> str:
@@ -80,11 +80,11 @@ def check() -> str:
             ]
         )
     header = ["preset, GPU, rate", "plan", "disaggregated: goodput on GPUs", "colocated"]
-    return report.table([*header, "met in the longer run", "CPU s to plan"], rows)
+    return report.table([*header, "met in the longer run", "seconds to plan"], rows)
 
 
 if __name__ == "__main__":
     tables = {"deepseek": deepseek, "check": check}
     for name in sys.argv[1:] or tables:
-        caption = f"Simulated. Planned on {report.machine()}, of which it uses one."
+        caption = f"Simulated. Planned on {report.machine()}."
         report.publish("planning.md", name, f"{tables[name]()}\n\n{caption}")

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -9,6 +10,7 @@ from loadtest.planner.demand import Capacity
 
 MOST_WORKERS = 10**7
 UTILISATION = 0.9  # a first guess, which simulation corrects
+BUSIEST = 0.95  # of the bound; a short run could hide a queue that grows for ever
 SHORTLIST = 3
 WORTH_TRYING = 1.35  # times the devices of the cheapest
 
@@ -42,6 +44,10 @@ class Fleet:
     def guess(self) -> float:
         return UTILISATION * self._rate(self.prefill.headroom, self.decode.headroom)
 
+    def expected(self, factor: float) -> float:
+        """Its goodput, if that is `factor` times the guess."""
+        return min(factor * self.guess, BUSIEST * self.bound)
+
     def _rate(self, headroom: float, decode_headroom: float) -> float:
         prefill, decode = self.prefill, self.decode
         lends = not (self.prefills and decode.layout.profile.lockstep)
@@ -60,11 +66,17 @@ class Fleet:
         size = max(sizes, key=lambda size: min(size * prefill, (workers - size) * decode))
         return replace(self, prefills=size, decodes=workers - size)
 
-    def sized(self, rate: float) -> "Fleet":
-        """The fewest such workers whose `guess` is `rate`."""
+    def sized(self, rate: float, factor: float = 1.0) -> "Fleet":
+        """The fewest such workers that are `expected` to serve `rate`."""
+        return self.with_workers(self._fewest(lambda fleet: fleet.expected(factor) >= rate))
+
+    def under(self, devices: float) -> "Fleet":
+        """The most such workers with fewer devices than that, which this fleet must have."""
+        return self.with_workers(self._fewest(lambda fleet: fleet.devices >= devices) - 1)
+
+    def _fewest(self, enough: Callable[["Fleet"], bool]) -> int:
         counts = range(1 + bool(self.prefills), MOST_WORKERS)
-        index = bisect_left(counts, rate, key=lambda workers: self.with_workers(workers).guess)
-        return self.with_workers(counts.start + index)
+        return counts.start + bisect_left(counts, True, key=lambda n: enough(self.with_workers(n)))
 
 
 def pairs(capacities: list[Capacity]) -> list[Fleet]:

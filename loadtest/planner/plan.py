@@ -1,14 +1,16 @@
 """Compares the best disaggregated fleet with the best colocated one."""
 
 import math
+import signal
+from multiprocessing import get_context
 from typing import NamedTuple
 
 import numpy as np
 
 from loadtest.planner import fleets
-from loadtest.planner.demand import Demand
+from loadtest.planner.demand import Capacity, Demand
 from loadtest.planner.layouts import Layout
-from loadtest.planner.trials import Outcome, best_of
+from loadtest.planner.trials import Outcome, confirm, screen
 from protocol.errors import StartupError
 
 WORTH_SPLITTING = 1.05  # times colocated goodput; less is within the search's precision
@@ -39,15 +41,22 @@ class Plan(NamedTuple):
 def make_plan(layouts: list[Layout], demand: Demand) -> Plan:
     layouts = _usable(layouts, demand)
     capacities = [demand.capacity(layout, demand.tpot) for layout in layouts]
-    disaggregated = best_of(fleets.shortlist(fleets.pairs(capacities), demand.rate), demand)
-    rival = disaggregated[0].fleet.devices if disaggregated else math.inf
-    colocated = best_of(fleets.shortlist(fleets.colocated(capacities), demand.rate), demand, rival)
+    with get_context("spawn").Pool(1, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as helper:
+        screened = screen(fleets.shortlist(fleets.pairs(capacities), demand.rate), demand)
+        rival = screened[0].fleet.devices if screened else math.inf
+        elsewhere = helper.apply_async(_best_colocated, (capacities, demand, rival))
+        disaggregated, colocated = confirm(screened, demand), elsewhere.get()
     if not disaggregated and not colocated:
         raise StartupError(
             "the targets are so near an idle worker's times that no simulated load met them: "
             "raise --ttft or --tpot, or lower --attainment"
         )
     return Plan(demand, disaggregated, colocated, _curves(layouts, demand))
+
+
+def _best_colocated(capacities: list[Capacity], demand: Demand, rival: float) -> list[Outcome]:
+    shortlist = fleets.shortlist(fleets.colocated(capacities), demand.rate)
+    return confirm(screen(shortlist, demand, rival), demand)
 
 
 def _usable(layouts: list[Layout], demand: Demand) -> list[Layout]:
