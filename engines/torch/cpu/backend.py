@@ -16,12 +16,12 @@ from engines.torch import draws
 from engines.torch.architecture import Architecture
 from engines.torch.backend import Backend, Finished, Limits
 from engines.torch.batch import Batch, Span
-from engines.torch.cpu import memory
+from engines.torch.cpu import host
 from engines.torch.cpu.attention import PagedAttention
 from engines.torch.cpu.kernels.attention import LAYOUT, OVERREAD_BYTES
 from engines.torch.cpu.kernels.compiling import first_use
 from engines.torch.cpu.kernels.vectors import as_array
-from engines.torch.cpu.modules import accelerate
+from engines.torch.cpu.layers import accelerate
 from engines.torch.cpu.weights import Packer, matrix_hardware
 from engines.torch.logprobs import SLICE_LOGITS
 from engines.torch.model import Model
@@ -39,7 +39,7 @@ class CpuBackend(Backend):
     overread_bytes = OVERREAD_BYTES
 
     def __init__(self, settings: EngineSettings) -> None:
-        wanted = len(settings.cores) or torch.get_num_threads()
+        wanted = host.threads(len(settings.cores) or torch.get_num_threads(), settings.memory_share)
         self._threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
         self._thread = ThreadPoolExecutor(1, "step", _use_threads, (self._threads,))
         torch.set_num_threads(self._threads)  # for loading
@@ -55,7 +55,7 @@ class CpuBackend(Backend):
         return checkpoint if dtype == torch.float32 else dtype
 
     def free_bytes(self, share: float) -> int:
-        return memory.free_bytes(share)
+        return host.free_bytes(share)
 
     def working_bytes(self, architecture: Architecture, limits: Limits) -> int:
         config = architecture.config

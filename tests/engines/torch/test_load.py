@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from engines.settings import EngineSettings
 from engines.torch import architecture
-from engines.torch.cpu import memory
+from engines.torch.cpu import host
 from engines.torch.load import load_torch_engine
 from kv_transfer.settings import TransferSettings
 from protocol.errors import StartupError
@@ -92,8 +92,8 @@ def test_a_containers_limit_counts(llama, tmp_path, monkeypatch, membership, fil
     (tmp_path / "pod/worker/memory.max").write_text("max\n")
     (tmp_path / file).write_text(f"{100 << 20}\n")
     (tmp_path / "cgroup").write_text(membership + "\n")
-    monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    monkeypatch.setattr(memory, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "cgroup")
     assert "too little memory" in refusal(llama)
 
 
@@ -126,3 +126,21 @@ def test_weights_are_narrow_only_if_every_tensor_is_whatever_the_configuration_s
     assert architecture.checkpoint_dtype(folder) == torch.bfloat16
     save_file(narrow | {"lm_head.weight": wide["lm_head.weight"]}, path)
     assert architecture.checkpoint_dtype(folder) == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/pod/box", {"pod/cpu.max": "450000 100000\n", "pod/box/cpu.max": "max 100000\n"}, 2),
+        ("0::/", {"cpu.max": "50000 100000\n"}, 1),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "600\n", "cpu/cpu.cfs_period_us": "100\n"}, 3),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100\n"}, 64),
+    ],
+)
+def test_threads_keep_within_a_containers_quota(tmp_path, monkeypatch, membership, files, threads):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "MEMBERSHIP", tmp_path / "membership")
+    assert host.threads(64, share=0.5) == threads
