@@ -1,15 +1,28 @@
 """A frame is a four-byte length and a MessagePack list of messages."""
 
+from array import array
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from protocol.message import Message
 
 MAX_FRAME_BYTES = 1 << 28
+FEW_IDS = 256  # that are packed sooner one by one
 
-_encoder = msgspec.msgpack.Encoder()
+
+def _pack_ids(ids: "array[int]") -> list[int] | msgspec.Raw:
+    """An array of token ids travels as a list. A long one is packed with no object for each id."""
+    if len(ids) <= FEW_IDS:
+        return ids.tolist()
+    items = np.empty(len(ids), [("uint32", "u1"), ("id", ">u4")])
+    items["uint32"], items["id"] = 0xCE, ids
+    return msgspec.Raw(b"\xdd" + len(ids).to_bytes(4, "big") + items.tobytes())
+
+
+_encoder = msgspec.msgpack.Encoder(enc_hook=_pack_ids)
 
 
 class FrameError(Exception):

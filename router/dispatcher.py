@@ -178,7 +178,7 @@ class Dispatcher:
         left = flight.sampling.max_tokens - len(flight.output)
         demand = flight.demand = Demand(
             attempt=next(self._attempts),
-            tokens=flight.prompt + flight.output if flight.output else flight.prompt,
+            tokens=[*flight.prompt, *flight.output] if flight.output else flight.prompt,
             max_tokens=left,
             salt=flight.salt,
             tier=flight.tier,

@@ -1,8 +1,9 @@
 """One answer in progress, from submission to its last token."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, Protocol
+from typing import Literal, Protocol, cast
 
 from protocol.identity import Fingerprint
 from protocol.messages import Output, Transferred
@@ -56,7 +57,7 @@ class Flight:
     """The API fills in the first group of fields; the dispatcher keeps the rest."""
 
     id: str  # the request's, for logs and traces; the choices of one request share it
-    prompt: list[int]
+    prompt: Sequence[int]  # a list, or an array, which is far quicker to join and to send
     sampling: Sampling
     listener: Listener
     salt: bytes = b""
@@ -103,8 +104,8 @@ class Flight:
         demand = self.placement.demand
         return Request(
             attempt=demand.attempt,
-            prompt=self.prompt,
-            output=demand.tokens[len(self.prompt) :],
+            prompt=cast(list[int], self.prompt),  # as it is once it has crossed the link
+            output=list(demand.tokens[len(self.prompt) :]),
             sampling=self.sampling,
             salt=self.salt,
             ttft=demand.arrival + self.placement.ttft - now,

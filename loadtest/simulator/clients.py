@@ -87,6 +87,7 @@ class _Turn:
 
     def __init__(self, clients: Clients, item: Item, prompt: list[int], measured: bool) -> None:
         self.flight = Flight("simulated", prompt, Sampling(max(item.output_tokens, 1)), self)
+        self._prompt = prompt
         self._clients = clients
         self._item = item
         self._measured = measured
@@ -98,7 +99,7 @@ class _Turn:
             self._times.append(clients.loop.time())
         if output.finish:
             if (then := self._item.then) is not None:
-                history = flight.prompt + flight.output
+                history = self._prompt + flight.output
                 clients.loop.call_later(then.at, clients.ask, then, history, self._measured)
             self._end(None, 1)
 

@@ -1,6 +1,7 @@
 """One answer: a flight's tokens, turned into the pieces of a reply."""
 
 import logging
+from collections.abc import Sequence
 from typing import Protocol
 
 from protocol.messages import Logprob, Output
@@ -32,7 +33,13 @@ class Choice:
     )  # fmt: skip
 
     def __init__(
-        self, owner: Owner, plan: Plan, index: int, name: str, prompt: list[int], sampling: Sampling
+        self,
+        owner: Owner,
+        plan: Plan,
+        index: int,
+        name: str,
+        prompt: Sequence[int],
+        sampling: Sampling,
     ) -> None:
         self.index = index
         self.flight = Flight(name, prompt, sampling, self, plan.salt, plan.tier)

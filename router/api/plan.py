@@ -1,7 +1,7 @@
 """A checked request, in the terms that every endpoint shares."""
 
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class Context(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    prompts: list[list[int]]
+    prompts: Sequence[Sequence[int]]
     samplings: list[Sampling]  # by choice: `n` for each prompt
     salt: bytes
     tier: str | None
@@ -63,7 +63,7 @@ def check_tokens(tokens: Iterable[int], model: Model, param: str) -> None:
         raise BadRequestError(param, problem)
 
 
-def tokenise(context: Context, text: str, param: str, how: bytes | bool) -> list[int]:
+def tokenise(context: Context, text: str, param: str, how: bytes | bool) -> Sequence[int]:
     """`how` is a chat's salt, or whether a plain text gets the tokenizer's special tokens."""
     encoder, limit = context.model.encoder, context.max_length
     try:
@@ -81,7 +81,7 @@ def tokenise(context: Context, text: str, param: str, how: bytes | bool) -> list
 def make_plan(
     context: Context,
     body: GenerationBody,
-    prompts: list[list[int]],
+    prompts: Sequence[Sequence[int]],
     param: str,
     max_tokens: int | None,
     *,
@@ -132,7 +132,7 @@ def check_count(prompts: int, body: GenerationBody) -> None:
         raise BadRequestError("prompt", problem)
 
 
-def _room(prompt: list[int], max_tokens: int | None, limit: int, param: str) -> int:
+def _room(prompt: Sequence[int], max_tokens: int | None, limit: int, param: str) -> int:
     """The most tokens that can follow the prompt."""
     if not prompt:
         raise BadRequestError(param, "is empty")

@@ -1,5 +1,6 @@
 """What the scheduler is asked, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ class Demand:
     """One attempt's needs. A retry is a new demand."""
 
     attempt: int
-    tokens: list[int]  # the prompt and the output so far: what prefill must cover
+    tokens: Sequence[int]  # the prompt and the output so far: what prefill must cover
     max_tokens: int  # the most that are left to generate
     salt: bytes
     tier: str | None  # the name of its class of targets; None is the default class

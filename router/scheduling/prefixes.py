@@ -3,7 +3,8 @@
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
 
 from protocol.hashing import block_hashes, root_hash
@@ -22,7 +23,7 @@ class Match:
 
     __slots__ = ("_hashes", "_salt", "_tokens", "anywhere", "on_device", "time")
 
-    def __init__(self, tokens: list[int], salt: bytes) -> None:
+    def __init__(self, tokens: Sequence[int], salt: bytes) -> None:
         self._tokens = tokens
         self._salt = salt
         self._hashes: dict[int, list[bytes]] = {}  # by block size, as far as they were needed
@@ -65,17 +66,23 @@ class Match:
             yield more
 
 
+@dataclass(slots=True)
+class _Span:
+    tokens: Sequence[int] = ()
+    hashes: list[bytes] = field(default_factory=list)
+
+
 @functools.lru_cache(REMEMBERED_SPANS)
-def _latest_span(parent: bytes, size: int) -> tuple[list[int], list[bytes]]:
-    """The tokens that last followed `parent`, and their hashes, to be changed in place."""
-    return [], []
+def _latest_span(parent: bytes, size: int) -> _Span:
+    """What last followed `parent`, to be changed in place."""
+    return _Span()
 
 
-def _span_hashes(parent: bytes, tokens: list[int], size: int) -> list[bytes]:
-    known, hashes = _latest_span(parent, size)
-    if known != tokens:
-        known[:], hashes[:] = tokens, block_hashes(parent, tokens, size)
-    return hashes
+def _span_hashes(parent: bytes, tokens: Sequence[int], size: int) -> list[bytes]:
+    span = _latest_span(parent, size)
+    if span.tokens != tokens:
+        span.tokens, span.hashes = tokens, list(block_hashes(parent, tokens, size))
+    return span.hashes
 
 
 class _Tier:

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+from array import array
 
 import pytest
 from hypothesis import given, settings
@@ -25,6 +26,15 @@ def test_frames_survive_any_cutting_of_the_stream(cuts):
     edges = [0, *sorted(cuts), len(STREAM)]
     pieces = [STREAM[start:end] for start, end in itertools.pairwise(edges)]
     assert [frame for piece in pieces for frame in decoder.feed(piece)] == FRAMES
+
+
+@pytest.mark.parametrize("length", [0, 256, 257, 70_000])
+def test_an_array_of_ids_arrives_as_a_list(length):
+    ids = [(2**31 - 1) >> at % 32 for at in range(length)]
+    frame = encode_frame([m.Generate(Request(1, array("i", ids), [7], SAMPLING))])
+    assert list(FrameDecoder(m.ToWorker).feed(frame)) == [
+        [m.Generate(Request(1, ids, [7], SAMPLING))]
+    ]
 
 
 @settings(derandomize=True, max_examples=1500)

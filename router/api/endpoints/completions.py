@@ -1,5 +1,6 @@
 """/v1/completions."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 from protocol.messages import Logprob
@@ -53,7 +54,7 @@ def _prompts(body: CompletionBody) -> list[str | list[int]]:
     return cast(list[str | list[int]], body.prompt)
 
 
-def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> list[int]:
+def _tokens(prompt: str | list[int], body: CompletionBody, context: Context) -> Sequence[int]:
     if isinstance(prompt, str):
         return tokenise(context, prompt, "prompt", body.add_special_tokens is not False)
     check_tokens(prompt, context.model, "prompt")
@@ -84,7 +85,7 @@ class TextWriter(CompletionWriter):
         tokens = choice.tokens
         scores: list[Logprob | None] = list(choice.logprobs)
         if echoed:
-            tokens = choice.flight.prompt + tokens
+            tokens = [*choice.flight.prompt, *tokens]
             scores = [None, *(choice.prompt_logprobs or []), *scores]
         label = self._model.spellings.label
         return {

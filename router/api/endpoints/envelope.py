@@ -77,7 +77,7 @@ class CompletionWriter(Writer):
         if self._list_tokens:
             entry["token_ids"] = choice.tokens
             if first:
-                entry["prompt_token_ids"] = choice.flight.prompt
+                entry["prompt_token_ids"] = list(choice.flight.prompt)
         if choice.tokens:
             choice.tokens, choice.logprobs = [], []
         return entry

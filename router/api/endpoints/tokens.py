@@ -31,7 +31,7 @@ def tokenize(body: TokenizeBody, context: Context) -> bytes:
         {
             "count": len(tokens),
             "max_model_len": context.max_length,
-            "tokens": tokens,
+            "tokens": list(tokens),
             "token_strs": list(names) if body.return_token_strs else None,
         }
     )

@@ -6,14 +6,16 @@ such a token gives the same ids in segments as whole, and each segment can be re
 
 import re
 import threading
+from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from itertools import pairwise
 
 from tokenizers import Tokenizer
 
 from router.api.text.fast import Tokenise
 
-CACHE_CHARS = 16 << 20  # about four million tokens, in 50 MB
+CACHE_CHARS = 16 << 20  # about four million tokens, in 35 MB
 ENTRY_CHARS = 128  # what an entry costs beyond its text
 CHARS_PER_TOKEN = 8  # more than ordinary text has
 
@@ -28,11 +30,9 @@ class Encoder:
 
     def __init__(self, tokenizer: Tokenizer, tokenise: Tokenise, template: str) -> None:
         self._encode = tokenise
-        # Segments share one object for each id, which saves memory and makes them quick to join.
-        self._shared = list(range(max(tokenizer.get_vocab().values()) + 1)).__getitem__
         boundaries = [each for each in _boundaries(tokenizer) if each in template]
         self._boundary = re.compile("|".join(map(re.escape, boundaries)) or "(?!)")
-        self._cache: OrderedDict[tuple[bytes, str], tuple[int, ...]] = OrderedDict()
+        self._cache: OrderedDict[tuple[bytes, str], bytes] = OrderedDict()
         self._cached_chars = 0
         self._lock = threading.Lock()
 
@@ -41,10 +41,10 @@ class Encoder:
         self._check_length(text, limit)
         return self._encode(text, add_special_tokens)
 
-    def encode_chat(self, text: str, limit: int, salt: bytes) -> list[int]:
+    def encode_chat(self, text: str, limit: int, salt: bytes) -> Sequence[int]:
         """Like `encode`. Only callers with one salt share segments, as timing would show them."""
         cuts = [0, *(match.start() for match in self._boundary.finditer(text, 1)), len(text)]
-        ids: list[int] = []
+        ids = array("i")
         for start, end in pairwise(cuts):
             if len(ids) > 2 * limit:
                 raise TooLongError(len(ids))
@@ -53,10 +53,9 @@ class Encoder:
                 if (segment := self._cache.get(key)) is not None:
                     self._cache.move_to_end(key)
             if segment is None:
-                new = self.encode(key[1], limit, add_special_tokens=False)
-                segment = tuple(map(self._shared, new))
+                segment = array("i", self.encode(key[1], limit, add_special_tokens=False)).tobytes()
                 self._remember(key, segment)
-            ids += segment
+            ids.frombytes(segment)
         return ids
 
     def _check_length(self, text: str, limit: int) -> None:
@@ -66,7 +65,7 @@ class Encoder:
                 raise TooLongError(count)
             chars *= 2
 
-    def _remember(self, key: tuple[bytes, str], segment: tuple[int, ...]) -> None:
+    def _remember(self, key: tuple[bytes, str], segment: bytes) -> None:
         with self._lock:
             if key not in self._cache:
                 self._cache[key] = segment

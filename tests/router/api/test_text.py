@@ -62,7 +62,7 @@ def pair(request, folder):
 def test_remembered_segments_give_the_ids_of_a_full_tokenisation(pair, start, more):
     tokenizer, encoder = pair
     for text in (start, start + more):
-        assert encoder.encode_chat(text, 10_000, b"") == tokenizer.encode(text).ids
+        assert list(encoder.encode_chat(text, 10_000, b"")) == tokenizer.encode(text).ids
 
 
 @pytest.mark.slow
@@ -77,7 +77,7 @@ def test_each_turn_of_a_long_chat_has_the_ids_of_a_full_tokenisation(name):
         messages.append({"role": ("user", "assistant")[turn % 2], "content": text})
         if turn > 56:
             prompt = model.templates["default"].render({"messages": messages})
-            ids = model.encoder.encode_chat(prompt, 100_000, b"")
+            ids = list(model.encoder.encode_chat(prompt, 100_000, b""))
             assert ids == model.tokenizer.encode(prompt, add_special_tokens=False).ids
     assert len(ids) > 30_000
 
