@@ -16,6 +16,7 @@ from loadtest.report.tables import number, percent
 from timing.profile import Profile, built_in_profiles, load_profile
 
 VERSION = 1
+TIGHT_TTFT = 0.8  # the share of the target that a long prompt takes alone
 
 # The table's figures: a heading, the key in JSON, and a scale.
 _COLUMNS = (
@@ -140,6 +141,12 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield "Estimates for expert parallelism are a ceiling: real engines may reach under half."
     if not plan.chosen.whole:
         yield "Goodput is scaled from a simulation of fewer or more of the same workers."
+    if (idle := plan.demand.idle_ttft(fleet.prefill.layout)) > TIGHT_TTFT * plan.demand.ttft:
+        yield (
+            f"A prompt of {plan.demand.hard_prompt[1]:,} tokens must be on time, and takes "
+            f"{number(idle * 1000)} ms on an idle worker. So a few requests decide both fleets' "
+            "sizes, which are uncertain, and a longer --ttft may need far fewer devices."
+        )
     if plan.demand.workload.trace:
         yield "Only the start of the trace was simulated; --requests takes in more."
 

@@ -175,3 +175,9 @@ def test_helm_values_render_into_workers_that_fit_their_gpus(arguments, tmp_path
         leaders.append((leader, leader))
     test_chart.check_pair(*leaders)
     assert gpus == chosen["devices"]
+
+
+@pytest.mark.parametrize(("ttft", "warned"), [("34ms", True), ("1s", False)])
+def test_a_target_that_an_idle_worker_barely_meets_is_called_uncertain(ttft, warned):
+    found, _ = plan(f"--profile 8b-h100 {QUICK} --ttft {ttft} --tpot 50ms --rate 0.2")
+    assert any("1,000 tokens must be on time" in note for note in found["notes"]) == warned
