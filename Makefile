@@ -1,5 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-ROWS ?= goodput engine router router_features transfer
+ROWS ?= goodput engine router router_features transfer wide
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install -c constraints.txt

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import msgspec
 
 from benchmarks import report, servers
-from benchmarks.goodput_curve import Mix, Point, interpolate, next_rate, send
+from benchmarks.goodput_curve import REQUESTS, Goodput, Mix, Point, interpolate, next_rate, send
 from loadtest.records import Targets
 from loadtest.settings import BenchSettings
 from loadtest.workload.settings import WorkloadSettings
@@ -38,6 +38,8 @@ MIXES: dict[str, Mix] = {
 # Targets over the peer's idle TTFT and TPOT, and the share of capacity at which to begin.
 LEVELS = {"tight": (3, 3, 0.4), "loose": (10, 6, 0.8)}
 SCREENING_REQUESTS = 32
+SHORTEST_RUN = 10  # TTFT targets; any rate would hold in a run that is over within a few
+CLOSE = 1.2  # times the least strain, within which a peer is measured in full
 SEGUE = "Segue"
 
 
@@ -50,6 +52,7 @@ def _budget(tokens: int) -> tuple[str, ...]:
 PEERS: dict[str, Callable[[], servers.Running]] = {
     "vLLM, budget 256": partial(servers.vllm, *_budget(256)),
     "vLLM, budget 64": partial(servers.vllm, *_budget(64)),
+    "vLLM, budget 40": partial(servers.vllm, *_budget(40)),
     "vLLM, budget 24": partial(servers.vllm, *_budget(24)),
     "two vLLMs, budget 32": partial(servers.vllm_pair, *_budget(32), split=False),
     "vLLM disaggregated": partial(servers.vllm_pair, *_budget(256), split=True),
@@ -67,14 +70,30 @@ class Case(msgspec.Struct):
 
     @property
     def peer(self) -> str:
-        return min(self.strain, key=self.strain.__getitem__)
+        """The best so far, or ""."""
+        return max(self._finished(), key=lambda peer: self.goodput(peer).rate, default="")
 
-    def wants(self, system: str) -> float | None:
-        """The next rate to try. Segue begins at the lowest that the peer missed."""
-        first = self.first_rate
-        if system == SEGUE:
-            first = min(each.rate for each in self.points[self.peer] if not each.held)
-        return next_rate(self.points.setdefault(system, []), first)
+    def goodput(self, system: str) -> Goodput:
+        return interpolate(self.points[system])
+
+    def wants(self, system: str, first: float | None = None) -> float | None:
+        """The next rate to try. A peer must first hold the goodput of the best so far."""
+        points = self.points.get(system, [])
+        if system != SEGUE:
+            if self.strain[system] > CLOSE * min(self.strain.values()):
+                return None
+            if self.peer:
+                first = self.goodput(self.peer).rate
+                if any(not each.held and each.rate <= round(first, 3) for each in points):
+                    return None
+        return next_rate(points, first or self.first_rate)
+
+    def _finished(self) -> list[str]:
+        return [
+            system
+            for system, points in self.points.items()
+            if system != SEGUE and next_rate(points, self.first_rate) is None
+        ]
 
 
 class Runs(msgspec.Struct):
@@ -136,22 +155,24 @@ def tune(runs: Runs) -> None:
 
 def measure(runs: Runs) -> None:
     for peer, start in PEERS.items():
-        if cases := [case for case in runs.cases if case.peer == peer and case.wants(peer)]:
+        if cases := [case for case in runs.cases if case.wants(peer)]:
             with start() as server:
                 _search(runs, cases, peer, server.url)
     for case in runs.cases:
         if case.wants(SEGUE):
             ttft, tpot = case.targets
             with servers.segue("--ttft", f"{ttft}s", "--tpot", f"{tpot}s") as server:
-                _search(runs, [case], SEGUE, server.url)
+                peers = [each.goodput(each.peer).rate for each in runs.cases if each.mix == case.mix]
+                _search(runs, [case], SEGUE, server.url, first=max(peers))
 
 
-def _search(runs: Runs, cases: list[Case], system: str, url: str) -> None:
+def _search(runs: Runs, cases: list[Case], system: str, url: str, first: float | None = None) -> None:
     _warm(url)
     for case in cases:
-        while rate := case.wants(system):
-            summary = send(url, MIXES[case.mix], case.targets, rate)
-            case.points[system].append(Point.of(round(rate, 3), summary))
+        while rate := case.wants(system, first):
+            requests = max(REQUESTS, round(rate * SHORTEST_RUN * (case.targets.ttft or 0)))
+            summary = send(url, MIXES[case.mix], case.targets, rate, requests)
+            case.points.setdefault(system, []).append(Point.of(round(rate, 3), summary))
             print(system, case.mix, case.level, case.points[system][-1], flush=True)
             runs.save()
 
@@ -163,7 +184,7 @@ def _warm(url: str) -> None:
 def publish(runs: Runs) -> None:
     rows, ratios = [], {}
     for case in runs.cases:
-        peer, own = (interpolate(case.points[name]) for name in (case.peer, SEGUE))
+        peer, own = case.goodput(case.peer), case.goodput(SEGUE)
         name, (ttft, tpot) = f"{case.mix}, {case.level}", case.targets
         ratios[name] = own.rate / peer.rate
         rows.append(
@@ -202,7 +223,7 @@ def main() -> None:
         if given.all or runs.machine != report.machine():
             runs = Runs(VERSION, report.machine(), [])
         for case in () if given.resume else runs.cases:
-            case.first_rate, case.points = interpolate(case.points[case.peer]).point.rate, {}
+            case.first_rate, case.points = case.goodput(case.peer).point.rate, {}
         tune(runs)
         measure(runs)
     publish(runs)

@@ -19,18 +19,19 @@ Mix = dict[str, Any]  # settings of `segue bench`
 
 class Point(NamedTuple):
     rate: float
-    met: int  # of `REQUESTS`
+    met: int
     longest: float  # the attainment of the longest tenth of prompts
     gap: float  # the 99th percentile, in seconds
+    requests: int = REQUESTS
 
     @classmethod
     def of(cls, rate: float, summary: Summary) -> "Point":
         longest = summary.by_prompt_length[-1].attainment
-        return cls(rate, summary.met, round(longest, 3), round(summary.gap.p99, 4))
+        return cls(rate, summary.met, round(longest, 3), round(summary.gap.p99, 4), summary.requests)
 
     @property
     def held(self) -> bool:
-        return self.met >= ATTAINMENT * REQUESTS
+        return self.met >= ATTAINMENT * self.requests
 
 
 class Goodput(NamedTuple):
@@ -82,9 +83,9 @@ def interpolate(points: list[Point]) -> Goodput:
     held = max((point for point in points if point.rate < missed.rate), default=None)
     if held is None:
         return Goodput(0.0, 0.0, missed.rate, missed)
-    start, end = (_log_odds((each.met + 0.5) / (REQUESTS + 1)) for each in (held, missed))
+    start, end = (_log_odds((each.met + 0.5) / (each.requests + 1)) for each in (held, missed))
     power = math.log(missed.rate / held.rate) / (end - start)
-    lowest, highest = attainment_bounds(round(ATTAINMENT * REQUESTS), REQUESTS)
+    lowest, highest = attainment_bounds(round(ATTAINMENT * held.requests), held.requests)
     rate, low, high = (
         held.rate * math.exp(power * (_log_odds(share) - start))
         for share in (ATTAINMENT, highest, lowest)
