@@ -38,7 +38,8 @@ MIXES: dict[str, Mix] = {
 # Targets over the peer's idle TTFT and TPOT, and the share of capacity at which to begin.
 LEVELS = {"tight": (3, 3, 0.4), "loose": (10, 6, 0.8)}
 SCREENING_REQUESTS = 32
-SHORTEST_RUN = 10  # TTFT targets; any rate would hold in a run that is over within a few
+# A short run hides an overload in its queue, and so would flatter the faster system.
+FEWEST_SECONDS, FEWEST_TTFTS = 40, 10
 CLOSE = 1.2  # times the least strain, within which a peer is measured in full
 SEGUE = "Segue"
 
@@ -162,15 +163,20 @@ def measure(runs: Runs) -> None:
         if case.wants(SEGUE):
             ttft, tpot = case.targets
             with servers.segue("--ttft", f"{ttft}s", "--tpot", f"{tpot}s") as server:
-                peers = [each.goodput(each.peer).rate for each in runs.cases if each.mix == case.mix]
+                peers = [
+                    each.goodput(each.peer).rate for each in runs.cases if each.mix == case.mix
+                ]
                 _search(runs, [case], SEGUE, server.url, first=max(peers))
 
 
-def _search(runs: Runs, cases: list[Case], system: str, url: str, first: float | None = None) -> None:
+def _search(
+    runs: Runs, cases: list[Case], system: str, url: str, first: float | None = None
+) -> None:
     _warm(url)
     for case in cases:
         while rate := case.wants(system, first):
-            requests = max(REQUESTS, round(rate * SHORTEST_RUN * (case.targets.ttft or 0)))
+            seconds = max(FEWEST_SECONDS, FEWEST_TTFTS * (case.targets.ttft or 0))
+            requests = max(REQUESTS, round(rate * seconds))
             summary = send(url, MIXES[case.mix], case.targets, rate, requests)
             case.points.setdefault(system, []).append(Point.of(round(rate, 3), summary))
             print(system, case.mix, case.level, case.points[system][-1], flush=True)

@@ -27,7 +27,9 @@ class Point(NamedTuple):
     @classmethod
     def of(cls, rate: float, summary: Summary) -> "Point":
         longest = summary.by_prompt_length[-1].attainment
-        return cls(rate, summary.met, round(longest, 3), round(summary.gap.p99, 4), summary.requests)
+        return cls(
+            rate, summary.met, round(longest, 3), round(summary.gap.p99, 4), summary.requests
+        )
 
     @property
     def held(self) -> bool:
