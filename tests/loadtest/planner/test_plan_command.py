@@ -179,5 +179,5 @@ def test_helm_values_render_into_workers_that_fit_their_gpus(arguments, tmp_path
 
 @pytest.mark.parametrize(("ttft", "warned"), [("34ms", True), ("1s", False)])
 def test_a_target_that_an_idle_worker_barely_meets_is_called_uncertain(ttft, warned):
-    found, _ = plan(f"--profile 8b-h100 {QUICK} --ttft {ttft} --tpot 50ms --rate 0.2")
+    found, _ = plan(f"--profile 8b-h100 {QUICK} --ttft {ttft} --tpot 1s --rate 1 --attainment 0.8")
     assert any("1,000 tokens must be on time" in note for note in found["notes"]) == warned
