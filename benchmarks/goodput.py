@@ -71,7 +71,7 @@ class Case(msgspec.Struct):
 
     @property
     def peer(self) -> str:
-        """The best so far, or ""."""
+        """The best of those measured so far; empty before the first."""
         return max(self._finished(), key=lambda peer: self.goodput(peer).rate, default="")
 
     def goodput(self, system: str) -> Goodput:
