@@ -2,6 +2,7 @@
 
 Every step has a fixed cost, and a worker with decodes must step at the TPOT target. So under
 pressure the decodes are gathered on as few workers as can hold them, and the rest only prefill.
+Two workers share them instead, since one would be left with them all when the prompts run out.
 Nearly all inputs are workers' reports, so routers agree without talking.
 """
 
@@ -24,7 +25,7 @@ class Pools:
     def __init__(self) -> None:
         self._decoding = 0.0  # ranks that the decodes need
         self._prefilling = 0  # the most prompts at once, in progress or waiting, since `_since`
-        self._since = self._time = -math.inf
+        self._since = self._time = self._queued = -math.inf
 
     def review(self, workers: list[list[Rank]], waiting: int, now: float) -> list[Pool]:
         """A pool for each of `workers`, of which the first always decodes."""
@@ -36,6 +37,10 @@ class Pools:
         prefilling = waiting + sum(rank.load.prefill_tokens > 0 for rank in ranks)
         if prefilling >= self._prefilling or now - self._since > CALM_SECONDS:
             self._prefilling, self._since = min(prefilling, len(ranks)), now
+        if waiting:
+            self._queued = now
+        if len(workers) == 2 and now - self._queued < CALM_SECONDS:
+            return ["decode", "decode"]
 
         pools: list[Pool] = ["decode"]
         before = len(workers[0])  # ranks

@@ -71,3 +71,18 @@ def test_another_worker_decodes_when_the_only_one_leaves():
     bench.now += 0.5
     bench.report("p0")
     assert bench.route() == "p0 d1"
+
+
+def test_two_workers_both_decode_for_a_minute_after_a_prompt_had_to_wait():
+    bench = fleet(["d0", "p0"])
+    assert bench.route() == "p0 d0"
+    waiting = bench.submit()
+    bench.now += 0.5
+    for name in ("d0", "p0"):
+        bench.report(name, **PREFILLING)
+    bench.scheduler.withdraw(waiting, 0, bench.now)
+    for seconds, route in ((CALM_SECONDS - 1, "p0"), (2, "p0 d0")):
+        bench.now += seconds
+        bench.decoding("d0", 100, 1000, step_seconds=0.027)
+        bench.report("p0")
+        assert bench.route() == route
