@@ -5,10 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-import torch
-
 from benchmarks import peers
-from engines.torch.cpu.weights import matrix_hardware
+from engines.torch.cpu.kernels.vectors import MULTIPLIES_PAIRS
 from loadtest.bench import bench
 from loadtest.settings import BenchSettings
 from loadtest.summary import Summary
@@ -16,7 +14,8 @@ from segue.layout import free_ports
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES = sorted(os.sched_getaffinity(0))[:2]
-DTYPE = "bfloat16" if matrix_hardware(torch.bfloat16) else "float32"
+DTYPE = "bfloat16" if MULTIPLIES_PAIRS else "float32"
+SPEED = 2 if MULTIPLIES_PAIRS else 1  # scales the sizes that suit float32's arithmetic
 SHARED_ARGUMENTS = ("--dtype", DTYPE, "--max-model-len", "4096")
 QUIET = "--disable-uvicorn-access-log"
 

@@ -20,6 +20,9 @@ class PagedAttention:
         self, cache: NDArray[Any], architecture: Architecture, batch: Batch, threads: int
     ) -> None:
         self._cache = cache
+        block_size = cache.shape[4] // architecture.head_size
+        self._in_pairs = cache.dtype == np.uint16 and block_size % 2 == 0
+        self._read = cache.view(np.uint32) if self._in_pairs else cache
         self._architecture = architecture
         self._batch = batch
         self._threads = threads
@@ -38,13 +41,13 @@ class PagedAttention:
 
     def store(self, layer: int, heads: Floats, cos: Floats, sin: Floats) -> None:
         """Rotates `heads` in place, and writes its keys and values to the cache."""
-        rotate_and_store(heads, cos, sin, self._batch.slots, self._cache, layer)
+        rotate_and_store(heads, cos, sin, self._batch.slots, self._cache, layer, self._in_pairs)
 
     def attend(self, layer: int, heads: Floats, window: int | None, scaling: float) -> Floats:
         """[tokens, heads * head_size]"""
         out = np.empty((len(heads), self._architecture.heads, heads.shape[2]), np.float32)
         window, threads = window or NO_WINDOW, self._threads
-        attend(heads, self._cache, layer, self._tasks, self._blocks, window, scaling, out, threads)
+        attend(heads, self._read, layer, self._tasks, self._blocks, window, scaling, out, threads)
         return out.reshape(len(out), out.shape[1] * out.shape[2])
 
     def keep_wanted(self) -> None:

@@ -20,14 +20,15 @@ from engines.torch.cpu import host
 from engines.torch.cpu.attention import PagedAttention
 from engines.torch.cpu.kernels.attention import LAYOUT, OVERREAD_BYTES
 from engines.torch.cpu.kernels.compiling import first_use
-from engines.torch.cpu.kernels.vectors import as_array
+from engines.torch.cpu.kernels.vectors import MULTIPLIES_PAIRS, as_array
 from engines.torch.cpu.layers import accelerate
 from engines.torch.cpu.weights import Packer, matrix_hardware
 from engines.torch.logprobs import SLICE_LOGITS
 from engines.torch.model import Model
 
-# For each core. Longer steps are no more efficient, and leave more KV to move after the last one.
-STEP_TOKENS = 192
+# For each core. Longer steps are no more efficient, and leave the decodes more steps without a
+# prompt's arithmetic to hide the reading of the weights.
+STEP_TOKENS = 128
 
 
 class CpuBackend(Backend):
@@ -39,15 +40,17 @@ class CpuBackend(Backend):
     overread_bytes = OVERREAD_BYTES
 
     def __init__(self, settings: EngineSettings) -> None:
-        wanted = host.threads(len(settings.cores) or torch.get_num_threads(), settings.memory_share)
+        self._torch_threads = torch.get_num_threads()
+        wanted = host.threads(len(settings.cores) or self._torch_threads, settings.memory_share)
         self._threads = min(wanted, numba.config.NUMBA_NUM_THREADS)
         self._thread = ThreadPoolExecutor(1, "step", _use_threads, (self._threads,))
-        torch.set_num_threads(self._threads)  # for loading
-        speed = self._threads * (4 if matrix_hardware(torch.bfloat16) else 1)
+        # With a second team of threads, OpenMP's would sleep between kernels and be slow to wake.
+        torch.set_num_threads(1)
+        speed = self._threads * (6 if matrix_hardware(torch.bfloat16) else 1)
         self.step_tokens = min(2048, STEP_TOKENS * speed)
 
     def dtype(self, checkpoint: torch.dtype) -> torch.dtype:
-        native = checkpoint == torch.bfloat16 and matrix_hardware(checkpoint)
+        native = checkpoint == torch.bfloat16 and MULTIPLIES_PAIRS
         return checkpoint if native else torch.float32
 
     def weight_dtype(self, checkpoint: torch.dtype, dtype: torch.dtype) -> torch.dtype:
@@ -68,7 +71,8 @@ class CpuBackend(Backend):
         return int(4 * (limits.step_tokens * token + logits) + head)
 
     def adopt(self, model: Model) -> None:
-        accelerate(model, Packer(model.architecture.dtype, self._threads))
+        packer = Packer(model.architecture.dtype, self._threads)
+        self._thread.submit(accelerate, model, packer).result()
         self._model = model
 
     def attach(self, memory: Tensor, limits: Limits) -> None:
@@ -94,6 +98,7 @@ class CpuBackend(Backend):
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._torch_threads)
 
     def floors(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """NumPy sorts with vector instructions, and torch does not."""

@@ -93,8 +93,8 @@ class Experts(nn.Module):
         experts = chosen.numpy().ravel()
         order = experts.argsort(kind="stable")
         counts = np.bincount(experts, minlength=self._count)
-        x = hidden.numpy()[order // chosen.shape[1]]
-        outputs = from_numpy(self._down(self._gate(self._up(x, counts)), counts))
+        both = self._up(hidden.numpy(), counts, order // chosen.shape[1])
+        outputs = from_numpy(self._down(self._gate(both), counts))
         places = from_numpy(order.argsort().reshape(chosen.shape))
         return embedding_bag(places, outputs, mode="sum", per_sample_weights=weights.contiguous())
 

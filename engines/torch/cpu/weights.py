@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from engines.torch.cpu.kernels.products import Floats, grouped_product
+from engines.torch.cpu.kernels.products import Floats, Ints, grouped_product
+from engines.torch.cpu.kernels.rows import round_to_pairs
 from engines.torch.cpu.kernels.vectors import FEATURES, WIDTH, as_array
 
 SLAB_BYTES = 256 << 20
@@ -17,9 +17,9 @@ LIBRARY_ROWS = 48  # from here on, matrix hardware outweighs putting the weights
 
 
 def matrix_hardware(dtype: torch.dtype) -> bool:
-    """Whether torch reaches units for large products that are faster than float32 vectors."""
+    """Whether torch reaches units for large products that are faster than any vectors."""
     if dtype == torch.bfloat16:
-        return "+avx512bf16" in FEATURES
+        return "+amx-bf16" in FEATURES
     return dtype == torch.float32 and sys.platform == "darwin"  # Accelerate
 
 
@@ -29,6 +29,7 @@ class Packer:
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         self.threads = threads
         self.library_dtype = dtype if matrix_hardware(dtype) else None
+        self.in_pairs = dtype == torch.bfloat16 and not self.library_dtype
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -50,14 +51,21 @@ class Packed:
         if padding := -self._outputs % WIDTH:
             joined = torch.nn.functional.pad(joined, (0, 0, 0, padding))
         self._width = self._outputs + padding
-        panels = joined.reshape(-1, self._width // WIDTH, WIDTH, inputs).transpose(2, 3)
+        self._in_pairs = packer.in_pairs and inputs % 2 == 0
+        if self._in_pairs:
+            joined = joined.view(torch.uint32)
+        panels = joined.reshape(-1, self._width // WIDTH, WIDTH, joined.shape[-1]).transpose(2, 3)
         self._panels = packer.empty(panels.shape, panels.dtype).copy_(panels)
         self._array = as_array(self._panels)
         self._threads = packer.threads
         self._library_dtype = packer.library_dtype
 
-    def __call__(self, x: Floats, counts: NDArray[np.int64] | None = None) -> Floats:
-        """`counts` says how many of the rows, in turn, go to each expert."""
+    def __call__(self, x: Floats, counts: Ints | None = None, rows: Ints | None = None) -> Floats:
+        """Multiplies `x[rows]`. `counts` says how many of those, in turn, go to each expert."""
+        if self._in_pairs:
+            x = round_to_pairs(x)
+        if rows is not None:
+            x = x[rows]
         if counts is None:
             counts = np.array([len(x)])
         out = np.empty((len(x), self._width), np.float32)

@@ -2,22 +2,22 @@
 
 The cache is [block, layer, keys or values, KV head, block_size * head_size]. A block's values lie
 token by token and its keys transposed, so each is the right-hand side of a product as it stands.
+A cache of pairs has half the rows in both.
 """
 
 from typing import Any
 
 import numpy as np
-from numba import prange
+from numba import prange, types
+from numba.extending import overload
 from numpy.typing import NDArray
 
 from engines.torch.cpu.kernels.compiling import helper, kernel
-from engines.torch.cpu.kernels.products import Floats, multiply
-from engines.torch.cpu.kernels.rows import exp_of_negative, f32
+from engines.torch.cpu.kernels.products import Floats, Ints, multiply
+from engines.torch.cpu.kernels.rows import exp_of_negative, f32, round_to_pairs
 from engines.torch.cpu.kernels.vectors import WIDTH, advance, pointer
 
-Ints = NDArray[np.int64]
-
-LAYOUT = "cpu-1"
+LAYOUT = "cpu-2"
 OVERREAD_BYTES = 4 * WIDTH  # past the last block, since rows are read in whole vectors
 PADDING = 32  # scores are processed in multiples of this, so that no loop has a slow tail
 
@@ -61,19 +61,22 @@ def _attend(
     """The query heads that share one KV head are rows of the same products."""
     offset, start, end, table = task[0], task[1], task[2], task[3]
     size, group = heads.shape[2], out.shape[1] // cache.shape[3]
-    block_size, rows = cache.shape[4] // size, (end - start) * group
-    first, last = max(0, start + 1 - window) // block_size, (end - 1) // block_size
-    origin = first * block_size  # the position of the first score
-    length = -(-(end - origin) // PADDING) * PADDING
+    rows = (end - start) * group
     queries = np.empty((rows, size), f32)
-    scores = np.empty((rows, length + WIDTH + WIDTH // 2), f32)
-    sums = np.empty((rows, size + WIDTH), f32)
-    totals = np.empty(rows, f32)
-
     for row in range(rows):
         query = heads[offset + row // group, kv_head * group + row % group]
         for at in range(size):
             queries[row, at] = query[at] * f32(scaling)
+    asked = _operand(queries, cache)
+    depth = asked.shape[1]
+    numbers, block_size = size // depth, cache.shape[4] // depth  # in an element, and in a block
+
+    first, last = max(0, start + 1 - window) // block_size, (end - 1) // block_size
+    origin = first * block_size  # the position of the first score
+    length = -(-(end - origin) // PADDING) * PADDING
+    scores = np.empty((rows, length + WIDTH + WIDTH // 2), f32)
+    sums = np.empty((rows, size + WIDTH), f32)
+    totals = np.empty(rows, f32)
 
     keys, values = pointer(cache[0, layer, 0, kv_head]), pointer(cache[0, layer, 1, kv_head])
     own = blocks[table + first : table + last + 1]
@@ -84,10 +87,10 @@ def _attend(
         if index + 1 < len(own):
             following = advance(keys, own[index + 1] * apart)
         multiply(
-            (pointer(queries), size),
+            (pointer(asked), depth),
             (advance(keys, own[index] * apart), block_size),
             (advance(pointer(scores), at), scores.shape[1]),
-            (rows, size, min(block_size, end - origin - at)),
+            (rows, depth, min(block_size, end - origin - at)),
             np.bool_(False),
             following,
         )
@@ -96,13 +99,15 @@ def _attend(
         seen = start + row // group + 1 - origin
         totals[row] = _exponentials(scores[row, :length], max(0, seen - window), seen)
 
+    shares = _operand(scores, cache)
     for index in range(len(own)):
         at = index * block_size
+        tokens = min(block_size, end - origin - at)  # the rest of a block is stale
         multiply(
-            (advance(pointer(scores), at), scores.shape[1]),
+            (advance(pointer(shares), at // numbers), shares.shape[1]),
             (advance(values, own[index] * apart), size),
             (pointer(sums), sums.shape[1]),
-            (rows, min(block_size, end - origin - at), size),  # the rest of a block is stale
+            (rows, -(-tokens // numbers), size),
             index > 0,
             advance(values, own[min(index + 1, len(own) - 1)] * apart),
         )
@@ -112,6 +117,22 @@ def _attend(
         share = f32(1) / totals[row]
         for at in range(size):
             result[at] = sums[row, at] * share
+
+
+def _operand(x: Floats, cache: NDArray[Any]) -> NDArray[Any]:
+    """`x` in the form that multiplies what the cache holds. Only kernels can call it."""
+    raise NotImplementedError
+
+
+@overload(_operand)  # type: ignore[untyped-decorator]
+def _choose_operand(x: Any, cache: Any) -> Any:
+    def rounded(x: Any, cache: Any) -> Any:
+        return round_to_pairs(x)
+
+    def unchanged(x: Any, cache: Any) -> Any:
+        return x
+
+    return rounded if cache.dtype == types.uint32 else unchanged
 
 
 @helper

@@ -24,6 +24,7 @@ from engines.torch.cpu.kernels.vectors import (
 )
 
 Floats = NDArray[np.float32]
+Ints = NDArray[np.int64]
 Matrix = tuple[Any, Any]  # the address of its first element, and the elements from row to row
 
 TILE_ROWS = 6  # as many vectors of sums as stay in registers
@@ -31,13 +32,14 @@ TILE_ROWS = 6  # as many vectors of sums as stay in registers
 BAND_ROWS = 96
 BAND_DEPTH = 768
 SHORT_DEPTH = 256  # a matrix with no more rows is best fetched in order
+LINE = 16  # the fewest elements in a cache line
 
 
 def _tile(rows: int) -> Callable[..., None]:
     @helper
     def tile(x: Matrix, w: Matrix, out: Matrix, depth: int, add: bool, ahead: Any) -> None:
         """out (+)= x @ w, for `rows` rows and one vector of columns."""
-        (inputs, apart), (sums, stride), (following, pace, jump) = x, out, ahead
+        (inputs, apart), (sums, stride), (following, pace, jump, wide) = x, out, ahead
         a = b = c = d = e = f = zeros()
         if add:
             a = load(sums)
@@ -47,7 +49,10 @@ def _tile(rows: int) -> Callable[..., None]:
             e = load(advance(sums, 4 * stride)) if rows > 4 else e
             f = load(advance(sums, 5 * stride)) if rows > 5 else f
         for k in range(depth):
-            prefetch(advance(following, (k >> 1) * pace + (k & 1) * jump))
+            coming = advance(following, (k >> 1) * pace + (k & 1) * jump)
+            prefetch(coming)
+            if wide:
+                prefetch(advance(coming, LINE))
             weights = load(advance(w[0], k * w[1]))
             a = add_product(a, inputs[k], weights)
             b = add_product(b, inputs[k + apart], weights) if rows > 1 else b
@@ -86,7 +91,8 @@ def multiply(
             own_out = advance(out[0], row * out[1] + column), out[1]
             # Memory delivers more from two distant places at once than from one.
             far = depth * pace // 2
-            ahead = (following, pace, far) if depth > SHORT_DEPTH else (following, 2 * pace, pace)
+            order = (pace, far) if depth > SHORT_DEPTH else (2 * pace, pace)
+            ahead = (following, *order, pace > LINE)
             if count == 6:
                 _tile6(own_x, own_w, own_out, depth, add, ahead)
             elif count == 5:
@@ -105,11 +111,12 @@ def multiply(
 
 @kernel(parallel=True)
 def grouped_product(
-    x: Floats, counts: NDArray[np.int64], weights: NDArray[Any], out: Floats, threads: int
+    x: NDArray[Any], counts: Ints, weights: NDArray[Any], out: Floats, threads: int
 ) -> None:
     """Multiplies the first `counts[0]` rows of `x` by `weights[0]`, the next by `weights[1]`, ...
 
     `weights` is [groups, panels, depth, WIDTH]: each panel is `WIDTH` columns of the result.
+    `x` holds pairs if `weights` does, and otherwise float32s.
     """
     for thread in prange(threads):
         _share_of_product(x, counts, weights, out, np.int64(thread), threads)
@@ -117,8 +124,8 @@ def grouped_product(
 
 @helper
 def _share_of_product(
-    x: Floats,
-    counts: NDArray[np.int64],
+    x: NDArray[Any],
+    counts: Ints,
     weights: NDArray[Any],
     out: Floats,
     thread: Any,

@@ -58,6 +58,15 @@ def _silu_gate(both: Floats, out: Floats) -> None:
 
 
 @kernel()
+def round_to_pairs(x: Floats) -> NDArray[Any]:
+    """Rounds each row to bfloat16, with every two neighbours in one word."""
+    flat, out = x.ravel(), np.empty(x.size, np.uint16)
+    for at in range(len(out)):
+        out[at] = narrow(flat[at], pointer(out))
+    return out.view(np.uint32).reshape(len(x), x.shape[1] // 2)
+
+
+@kernel()
 def rotate_and_store(
     heads: Floats,
     cos: Floats,
@@ -65,10 +74,11 @@ def rotate_and_store(
     slots: NDArray[np.int64],
     cache: NDArray[Any],
     layer: int,
+    in_pairs: bool,
 ) -> None:
     """Applies RoPE in place to queries and keys, and writes keys and values to the cache.
 
-    `heads` is [tokens, queries then keys then values, head_size].
+    `heads` is [tokens, queries then keys then values, head_size], with each sequence in order.
     """
     tokens, count, size = heads.shape
     kv_heads, block_size, half = cache.shape[3], cache.shape[4] // size, size // 2
@@ -83,9 +93,28 @@ def rotate_and_store(
         for head in range(kv_heads):
             key = heads[token, count - 2 * kv_heads + head]
             value = heads[token, count - kv_heads + head]
-            keys = cache[block, layer, 0, head, place:]
-            values = cache[block, layer, 1, head, place * size :]
+            keys, values = cache[block, layer, 0, head], cache[block, layer, 1, head]
+            if in_pairs:
+                _store_in_pairs(key, value, keys, values, place)
+                continue
             for at in range(size):
-                keys[at * block_size] = narrow(key[at], pointer(keys))
+                keys[at * block_size + place] = narrow(key[at], pointer(keys))
             for at in range(size):
-                values[at] = narrow(value[at], pointer(values))
+                values[place * size + at] = narrow(value[at], pointer(values))
+
+
+@helper
+def _store_in_pairs(
+    key: Floats, value: Floats, keys: NDArray[Any], values: NDArray[Any], place: int
+) -> None:
+    """A key's neighbouring elements make a pair, and so do two neighbouring tokens' values."""
+    size, odd = len(key), place & 1
+    for at in range(size):
+        keys[(at & ~1) * (len(keys) // size) + 2 * place + (at & 1)] = narrow(
+            key[at], pointer(keys)
+        )
+    pairs = values[(place - odd) * size :]
+    for at in range(size):
+        own = narrow(value[at], pointer(pairs))
+        pairs[2 * at] = pairs[2 * at] if odd else own
+        pairs[2 * at + 1] = own if odd else 0  # what was there may not be finite

@@ -2,6 +2,7 @@
 
 A vector is `WIDTH` float32 numbers, which LLVM maps onto the registers of any processor.
 NumPy has no bfloat16 and Numba no float16, so arrays of uint16 and int16 stand for them.
+A uint32 is a pair of bfloat16s, which AVX-512 BF16 multiplies by another in one instruction.
 """
 
 # Numba has no annotations.
@@ -19,10 +20,12 @@ from numpy.typing import NDArray
 
 FEATURES = get_host_cpu_features().split(",")
 WIDTH = 32 if "+avx512f" in FEATURES else 16
+MULTIPLIES_PAIRS = "+avx512bf16" in FEATURES
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _I16, _I32, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(_FLOAT, WIDTH), ir.VectorType(_I32, WIDTH)
+_HALF = ir.VectorType(_I32, WIDTH // 2)
 
 
 def as_array(tensor: torch.Tensor) -> NDArray[Any]:
@@ -74,11 +77,11 @@ def zeros(typing: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, address: Any) -> Any:
-    """The vector at an address, widened exactly if it holds 16-bit floats."""
+    """The vector at an address. 16-bit floats are widened exactly, and pairs keep their bits."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        element = {types.float32: _FLOAT, types.int16: ir.HalfType(), types.uint16: _I16}
-        kind = ir.VectorType(element[address.dtype], WIDTH)
+        element = {types.int16: ir.HalfType(), types.uint16: _I16}.get(address.dtype, _FLOAT)
+        kind = ir.VectorType(element, WIDTH)
         stored = builder.load(builder.bitcast(values[0], kind.as_pointer()), align=2)
         if address.dtype == types.uint16:
             bits = builder.shl(builder.zext(stored, _WORDS), _WORDS([16] * WIDTH))
@@ -98,17 +101,43 @@ def store(typing: Any, address: Any, vector: Any) -> Any:
 
 @intrinsic
 def add_product(typing: Any, total: Any, number: Any, vector: Any) -> Any:
-    """total + number * vector"""
+    """total + number * vector. A pair multiplies a vector of pairs, and adds both products."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = builder.insert_element(_FLOATS(None), values[1], _I32(0))
+        first = builder.insert_element(_FLOATS(None), builder.bitcast(values[1], _FLOAT), _I32(0))
         repeated = builder.shuffle_vector(first, first, _WORDS(None))
-        kind = ir.FunctionType(_FLOATS, [_FLOATS] * 3)
-        name = f"llvm.fmuladd.v{WIDTH}f32"
-        function = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(function, [repeated, values[2], values[0]])
+        pairs = _add_pairs_at_once if MULTIPLIES_PAIRS else _add_pairs_in_turn
+        return (pairs if number == types.uint32 else _add)(builder, values[0], repeated, values[2])
 
-    return _VECTOR(total, types.float32, vector), emit
+    return _VECTOR(total, number, vector), emit
+
+
+def _add(builder: Any, total: Any, *factors: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{WIDTH}f32", *factors, total)
+
+
+def _add_pairs_in_turn(builder: Any, total: Any, *factors: Any) -> Any:
+    for widen, bits in ((builder.shl, 16), (builder.and_, -1 << 16)):
+        words = (widen(builder.bitcast(each, _WORDS), _WORDS([bits] * WIDTH)) for each in factors)
+        total = _add(builder, total, *(builder.bitcast(each, _FLOATS) for each in words))
+    return total
+
+
+def _add_pairs_at_once(builder: Any, *vectors: Any) -> Any:
+    """LLVM does not split this instruction over a vector's two registers."""
+    halves = []
+    for start in (0, _HALF.count):
+        lanes = _HALF(list(range(start, start + _HALF.count)))
+        total, *factors = (builder.shuffle_vector(each, each, lanes) for each in vectors)
+        pairs = (builder.bitcast(each, _HALF) for each in factors)
+        halves.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs))
+    return builder.shuffle_vector(*halves, _WORDS(list(range(WIDTH))))
+
+
+def _call(builder: Any, name: str, *arguments: Any) -> Any:
+    """An LLVM intrinsic whose result is like its first argument."""
+    kind = ir.FunctionType(arguments[0].type, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
 @intrinsic
