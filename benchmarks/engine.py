@@ -45,8 +45,8 @@ class System(NamedTuple):
 
 
 MODELS = {
-    "dense": Model(servers.MODEL, 32),
-    "moe": Model("ibm-granite/granite-3.1-1b-a400m-instruct", 16),
+    "dense": Model(servers.MODEL, 32 * servers.SPEED),
+    "moe": Model("ibm-granite/granite-3.1-1b-a400m-instruct", 16 * servers.SPEED),
 }
 SYSTEMS = {
     "default": System("Segue, default: a one-core worker in each pool", servers.segue),
@@ -55,17 +55,19 @@ SYSTEMS = {
     "vllm": System("vLLM on both cores", servers.vllm),
     "vllm-pair": System("two one-core vLLMs", partial(servers.vllm_pair, split=False)),
 }
+TIMED_STARTS = ("default", "vllm")
 
 
 def measure(name: str, model: Model) -> Figures:
-    if name.startswith("vllm"):
-        peers.programs("cpu")  # installing is no part of a start
+    if name in TIMED_STARTS:
+        with SYSTEMS[name].start(model=model.name):
+            pass  # installing, downloading and compiling are no part of a start
     started = time.monotonic()
     with SYSTEMS[name].start(model=model.name) as server:
         _ask(server, 8)
         figures = {"start": time.monotonic() - started}
         _load(server, clients=2, answer=2, requests=2)  # each worker's first long prompt
-        alone = _load(server, clients=1, answer=ANSWER, requests=2)
+        alone = _load(server, clients=1, answer=ANSWER, requests=2 * servers.SPEED)
         crowd = _load(server, clients=CLIENTS, answer=ANSWER, requests=model.requests)
         if name == "split":
             figures["first gap"] = statistics.median(_first_gap(server) for _ in range(5))
@@ -128,7 +130,7 @@ def publish(kind: str, results: dict[str, Figures]) -> None:
             f"{own['tokens']:.1f} ({own['tokens'] / limits.tokens_per_second:.0%})",
             f"{own['tpot'] * 1e3:.1f} ({limits.tpot / own['tpot']:.0%})",
             f"{own['ttft']:.2f}",
-            f"{own['start']:.1f}",
+            f"{own['start']:.1f}" if name in TIMED_STARTS else "",
         )
         for name, system in SYSTEMS.items()
         if (own := results.get(name))

@@ -37,7 +37,7 @@ MIXES: dict[str, Mix] = {
 }
 # Targets over the peer's idle TTFT and TPOT, and the share of capacity at which to begin.
 LEVELS = {"tight": (3, 3, 0.4), "loose": (10, 6, 0.8)}
-SCREENING_REQUESTS = 32
+SCREENING_REQUESTS, SCREENING_SECONDS = 32, 8  # at least
 # A short run hides an overload in its queue, and so would flatter the faster system.
 FEWEST_SECONDS, FEWEST_TTFTS = 40, 10
 CLOSE = 1.2  # times the least strain, within which a peer is measured in full
@@ -50,13 +50,14 @@ def _budget(tokens: int) -> tuple[str, ...]:
     return tuple(map(str, itertools.chain(*sizes.items())))
 
 
+BUDGETS = [servers.SPEED * tokens for tokens in (40, 64, 24, 256)]
+PAIR_BUDGET = servers.SPEED * 32
 PEERS: dict[str, Callable[[], servers.Running]] = {
-    "vLLM, budget 256": partial(servers.vllm, *_budget(256)),
-    "vLLM, budget 64": partial(servers.vllm, *_budget(64)),
-    "vLLM, budget 40": partial(servers.vllm, *_budget(40)),
-    "vLLM, budget 24": partial(servers.vllm, *_budget(24)),
-    "two vLLMs, budget 32": partial(servers.vllm_pair, *_budget(32), split=False),
-    "vLLM disaggregated": partial(servers.vllm_pair, *_budget(256), split=True),
+    **{f"vLLM, budget {each}": partial(servers.vllm, *_budget(each)) for each in BUDGETS},
+    f"two vLLMs, budget {PAIR_BUDGET}": partial(
+        servers.vllm_pair, *_budget(PAIR_BUDGET), split=False
+    ),
+    "vLLM disaggregated": partial(servers.vllm_pair, *_budget(max(BUDGETS)), split=True),
 }
 
 
@@ -148,7 +149,8 @@ def tune(runs: Runs) -> None:
             _warm(server.url)
             for case in (case for case in runs.cases if peer not in case.strain):
                 mix, (ttft, tpot) = MIXES[case.mix], case.targets
-                got = send(server.url, mix, case.targets, case.first_rate, SCREENING_REQUESTS)
+                requests = max(SCREENING_REQUESTS, round(case.first_rate * SCREENING_SECONDS))
+                got = send(server.url, mix, case.targets, case.first_rate, requests)
                 case.strain[peer] = round(max(got.ttft.p90 / ttft, got.tpot.p90 / tpot), 2)
                 print(peer, case, flush=True)
                 runs.save()
@@ -184,7 +186,7 @@ def _search(
 
 
 def _warm(url: str) -> None:
-    send(url, MIXES["chat"], Targets(), rate=4.0, requests=8)
+    send(url, MIXES["chat"], Targets(), rate=4.0 * servers.SPEED, requests=16)
 
 
 def publish(runs: Runs) -> None:
