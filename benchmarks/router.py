@@ -15,7 +15,8 @@ from benchmarks import router_systems as systems
 from benchmarks.router_load import CHAT, TEXT, Client, Request, Texts, connect, request
 from benchmarks.router_systems import Router
 
-ROUNDS = 3  # each figure is their median
+# A figure is the median of a start's rounds, and then of the starts, which the systems take in turn.
+ROUNDS, STARTS = 3, 3
 TURNS, TURN_TOKENS = 60, 500
 SYSTEMS: dict[str, Callable[[Path, bool], AbstractContextManager[Router]]] = {
     "Dynamo": systems.dynamo,
@@ -41,7 +42,7 @@ class Trial:
 
     async def per_request(self, path: str, prompt: int, answer: int, count: int) -> list[float]:
         requests = [request(path, self._texts(prompt), answer) for _ in range(self._count(count))]
-        return [await self._cpu(requests, 32 if prompt < 1000 else 4, events=answer) * 1e6]
+        return [await self._cpu(requests, 32 if prompt < 1000 else 4) * 1e6]
 
     async def next_turn(self) -> list[float]:
         def exchange() -> list[dict[str, str]]:
@@ -54,7 +55,7 @@ class Trial:
         ]
         await self._client.send(request(CHAT, messages, 4))
         turns = [request(CHAT, messages := messages + exchange(), 4) for _ in range(10)]
-        return [await self._cpu(turns, 1, events=4) * 1e6]
+        return [await self._cpu(turns, 1) * 1e6]
 
     async def ttft(self, rate: float) -> list[float]:
         requests = [request(CHAT, self._texts(32), 4) for _ in range(self._count(1000))]
@@ -65,14 +66,17 @@ class Trial:
     def _count(self, usual: int) -> int:
         return max(2, round(usual * self._scale))
 
-    async def _cpu(self, requests: Sequence[Request], clients: int, events: int) -> float:
+    async def _cpu(self, requests: Sequence[Request], clients: int, events: int = 1) -> float:
         """Seconds for each request."""
         before = self._router.cpu()
         replies = await self._client.closed_loop(requests, clients)
         spent = self._router.cpu() - before
+        for reply in replies:
+            if b'"length"' not in reply.body:
+                raise RuntimeError(f"an answer ended early: {reply.body[-600:]!r}")
         # A token that holds part of a character has no event of its own.
         if statistics.mean(reply.events for reply in replies) < 0.9 * events:
-            raise RuntimeError(f"answers are short of {events} tokens: {replies[0].body[-600:]!r}")
+            raise RuntimeError(f"answers are short of {events} events: {replies[0].body[-600:]!r}")
         return spent / len(requests)
 
 
@@ -99,15 +103,15 @@ async def measure(
         trial = Trial(router, client, Texts(folder), scale)
         await trial.per_request(CHAT, 32, 4, 100)  # to warm up
         for name, row in rows.items():
-            rounds = [await row(trial) for _ in range(ROUNDS)]
-            figures[name] = [statistics.median(each) for each in zip(*rounds, strict=True)]
+            figures[name] = _medians([await row(trial) for _ in range(ROUNDS)])
     return figures
 
 
 def compare(folder: Path, names: list[str], scale: float) -> tuple[dict[str, list[float]], float]:
     """Each system's column, and the rate that half fills the first one's core."""
-    columns, rate = {}, 0.0
-    for name in names:
+    runs: dict[str, list[list[float]]] = {name: [] for name in names}
+    rate = 0.0
+    for name in names * max(1, round(STARTS * scale)):
         with SYSTEMS[name](folder, True) as router:
             figures = uvloop.run(measure(router, folder, PACED, scale))
         with SYSTEMS[name](folder, False) as router:
@@ -115,9 +119,13 @@ def compare(folder: Path, names: list[str], scale: float) -> tuple[dict[str, lis
             rate = rate or 0.5e6 / figures[SMALL][0]
             latency: dict[str, Measure] = {"TTFT": partial(Trial.ttft, rate=rate)}
             figures |= uvloop.run(measure(router, folder, latency, scale))
-        columns[name] = [figure for row in figures.values() for figure in row]
-        print(name, [round(figure, 1) for figure in columns[name]], flush=True)
-    return columns, rate
+        runs[name].append([figure for row in figures.values() for figure in row])
+        print(name, [round(figure, 1) for figure in runs[name][-1]], flush=True)
+    return {name: _medians(own) for name, own in runs.items()}, rate
+
+
+def _medians(runs: list[list[float]]) -> list[float]:
+    return [statistics.median(each) for each in zip(*runs, strict=True)]
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from aiohttp import web
 _HEAD = {"id": "chatcmpl-0123456789abcdef01234567", "created": 0, "model": "bench"}
 _CHOICE = {"index": 0, "text": " word", "delta": {"content": " word"}, "finish_reason": None}
 EVENT = b"data: %b\n\n" % msgspec.json.encode({**_HEAD, "choices": [_CHOICE]})
+LAST_EVENT = EVENT.replace(b"null", b'"length"')
 WHOLE = msgspec.json.encode(
     {**_HEAD, "choices": [_CHOICE], "kv_transfer_params": {"do_remote_prefill": True}}
 )
@@ -28,9 +29,9 @@ class Backend:
             return web.Response(body=WHOLE, content_type="application/json")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        for _ in range(body["max_tokens"]):
+        for left in range(body["max_tokens"], 0, -1):
             await self._next_step()
-            await response.write(EVENT)
+            await response.write(EVENT if left > 1 else LAST_EVENT)
         await response.write_eof(b"data: [DONE]\n\n")
         return response
 
