@@ -15,7 +15,7 @@ from benchmarks import router_systems as systems
 from benchmarks.router_load import CHAT, TEXT, Client, Request, Texts, connect, request
 from benchmarks.router_systems import Router
 
-# A figure is the median of a start's rounds, and then of the starts, which the systems take in turn.
+# A figure is the median of a start's rounds, then of the starts, which the systems take in turn.
 ROUNDS, STARTS = 3, 3
 TURNS, TURN_TOKENS = 60, 500
 SYSTEMS: dict[str, Callable[[Path, bool], AbstractContextManager[Router]]] = {

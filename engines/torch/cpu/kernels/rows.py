@@ -108,11 +108,9 @@ def _store_in_pairs(
     key: Floats, value: Floats, keys: NDArray[Any], values: NDArray[Any], place: int
 ) -> None:
     """A key's neighbouring elements make a pair, and so do two neighbouring tokens' values."""
-    size, odd = len(key), place & 1
+    size, block_size, odd = len(key), len(keys) // len(key), place & 1
     for at in range(size):
-        keys[(at & ~1) * (len(keys) // size) + 2 * place + (at & 1)] = narrow(
-            key[at], pointer(keys)
-        )
+        keys[(at & ~1) * block_size + 2 * place + (at & 1)] = narrow(key[at], pointer(keys))
     pairs = values[(place - odd) * size :]
     for at in range(size):
         own = narrow(value[at], pointer(pairs))

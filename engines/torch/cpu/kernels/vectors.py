@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 from numpy.typing import NDArray
 
-FEATURES = get_host_cpu_features().split(",")
+_TARGET = config.CPU_FEATURES  # of another processor, if Numba is told to compile for one
+FEATURES = (get_host_cpu_features() if _TARGET is None else _TARGET).split(",")
 WIDTH = 32 if "+avx512f" in FEATURES else 16
 MULTIPLIES_PAIRS = "+avx512bf16" in FEATURES
 

@@ -129,14 +129,10 @@ async def test_only_the_step_thread_has_a_team_of_threads(llama):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not MULTIPLIES_PAIRS, reason="the other tests cover this processor's way")
-def test_pairs_multiply_alike_without_the_instruction_for_them(tmp_path):
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    script = (
-        "import sys, pytest; from engines.torch.cpu.kernels import vectors; "
-        "vectors.MULTIPLIES_PAIRS = False; sys.exit(pytest.main(sys.argv[1:]))"
-    )
-    chosen = f"{__file__}::{test_a_product_in_pairs_rounds_its_inputs_and_nothing_else.__name__}"
-    subprocess.run([sys.executable, "-c", script, "-n0", chosen], env=environment, check=True)
+def test_kernels_are_right_on_a_processor_with_only_avx2():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    command = [sys.executable, "-m", "pytest", "-n0", "-m", "not slow", __file__]
+    subprocess.run(command, env=os.environ | older, check=True)
 
 
 @pytest.mark.slow
