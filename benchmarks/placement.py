@@ -14,7 +14,7 @@ from typing import Literal
 import msgspec
 
 from benchmarks import report, servers
-from benchmarks.goodput_curve import ATTAINMENT, REQUESTS, STEP, Mix, find, send
+from benchmarks.goodput_curve import ATTAINMENT, STEP, Mix, find, send
 from loadtest.planner.measured import Status, measured_profiles
 from loadtest.records import Targets
 from loadtest.simulator.trial import Deployment, simulate
@@ -28,7 +28,8 @@ PLACEMENTS: tuple[Placement, ...] = ("adaptive", "split", "colocated")
 TARGETS = Targets(1.5, 0.1)
 PREFILL_HEAVY = {"input_tokens": "lognormal:96", "output_tokens": "lognormal:6"}
 DECODE_HEAVY = {"input_tokens": "lognormal:16", "output_tokens": "lognormal:40"}
-LEARNING_REQUESTS = 30  # of each load, before it is measured
+REQUESTS = 200 * servers.SPEED**2  # so that a run lasts about half a minute
+LEARNING_REQUESTS = REQUESTS // 6  # of each load, before it is measured
 WARM_UP = {"input_tokens": "8-192", "output_tokens": "4-48"}
 
 
@@ -79,7 +80,7 @@ def main() -> None:
                     guess = predict(server.url, placement, mix)
                     send(server.url, mix, TARGETS, guess / STEP, LEARNING_REQUESTS)
                     first = predict(server.url, placement, mix) / STEP**0.6
-                    real = find(partial(send, server.url, mix, TARGETS), first)
+                    real = find(partial(send, server.url, mix, TARGETS, requests=REQUESTS), first)
                     predicted = predict(server.url, placement, mix)
                     error, gap = f"{predicted / real.rate - 1:+.0%}", f"{real.point.gap * 1000:.0f}"
                     rows.append([name, placement, real, gap, f"{predicted:.2f}", error])
@@ -88,7 +89,8 @@ def main() -> None:
     header = ["load", "placement", "real, requests/s", "gap p99, ms", "simulated", "error"]
     method = (
         f"{servers.MODEL} in {servers.DTYPE} on {report.machine()}, one for each worker, at "
-        f"{ATTAINMENT:.0%} attainment of {TARGETS.ttft:g} s and {TARGETS.tpot:g} s."
+        f"{ATTAINMENT:.0%} attainment of {TARGETS.ttft:g} s and {TARGETS.tpot:g} s, "
+        f"over {REQUESTS} requests a run."
     )
     report.publish("scheduling.md", "real", f"{report.table(header, rows)}\n\n{method}")
 
