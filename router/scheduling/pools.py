@@ -25,7 +25,7 @@ class Pools:
     def __init__(self) -> None:
         self._decoding = 0.0  # ranks that the decodes need
         self._prefilling = 0  # the most prompts at once, in progress or waiting, since `_since`
-        self._since = self._time = self._queued = -math.inf
+        self._since = self._time = self._crowded = -math.inf
 
     def review(self, workers: list[list[Rank]], waiting: int, now: float) -> list[Pool]:
         """A pool for each of `workers`, of which the first always decodes."""
@@ -34,12 +34,13 @@ class Pools:
         keep = math.exp((self._time - now) / SMOOTHING_SECONDS)
         self._decoding = keep * self._decoding + (1 - keep) * needed
         self._time = now
-        prefilling = waiting + sum(rank.load.prefill_tokens > 0 for rank in ranks)
+        busy = sum(rank.load.prefill_tokens > 0 for rank in ranks)
+        prefilling = waiting + busy
         if prefilling >= self._prefilling or now - self._since > CALM_SECONDS:
             self._prefilling, self._since = min(prefilling, len(ranks)), now
-        if waiting:
-            self._queued = now
-        if len(workers) == 2 and now - self._queued < CALM_SECONDS:
+        if busy and prefilling > 1:  # a prompt also waits for a moment when it has just arrived
+            self._crowded = now
+        if len(workers) == 2 and now - self._crowded < CALM_SECONDS:
             return ["decode", "decode"]
 
         pools: list[Pool] = ["decode"]

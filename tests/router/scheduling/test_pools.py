@@ -73,7 +73,7 @@ def test_another_worker_decodes_when_the_only_one_leaves():
     assert bench.route() == "p0 d1"
 
 
-def test_two_workers_both_decode_for_a_minute_after_a_prompt_had_to_wait():
+def test_two_workers_both_decode_for_a_minute_after_prompts_overlap():
     bench = fleet(["d0", "p0"])
     assert bench.route() == "p0 d0"
     waiting = bench.submit()
@@ -86,3 +86,12 @@ def test_two_workers_both_decode_for_a_minute_after_a_prompt_had_to_wait():
         bench.decoding("d0", 100, 1000, step_seconds=0.027)
         bench.report("p0")
         assert bench.route() == route
+
+
+def test_two_idle_workers_stay_split_when_a_report_comes_before_new_prompts_are_placed():
+    bench = fleet(["d0", "p0"])
+    bench.submit(100)
+    bench.submit(100)
+    bench.now += 0.5
+    bench.report("d0")
+    assert [each.prefill.worker for each in bench.place()] == ["p0", "p0"]
