@@ -42,7 +42,7 @@ class Trial:
 
     async def per_request(self, path: str, prompt: int, answer: int, count: int) -> list[float]:
         requests = [request(path, self._texts(prompt), answer) for _ in range(self._count(count))]
-        return [await self._cpu(requests, 32 if prompt < 1000 else 4) * 1e6]
+        return [await self._cpu(requests, 32 if prompt < 1000 else 4, self._events(answer)) * 1e6]
 
     async def next_turn(self) -> list[float]:
         def exchange() -> list[dict[str, str]]:
@@ -55,7 +55,7 @@ class Trial:
         ]
         await self._client.send(request(CHAT, messages, 4))
         turns = [request(CHAT, messages := messages + exchange(), 4) for _ in range(10)]
-        return [await self._cpu(turns, 1) * 1e6]
+        return [await self._cpu(turns, 1, self._events(4)) * 1e6]
 
     async def ttft(self, rate: float) -> list[float]:
         requests = [request(CHAT, self._texts(32), 4) for _ in range(self._count(1000))]
@@ -63,10 +63,13 @@ class Trial:
         cuts = statistics.quantiles([reply.ttft * 1e6 for reply in replies], n=100)
         return [cuts[49], cuts[98]]
 
+    def _events(self, tokens: int) -> int:
+        return 1 if self._router.merges else tokens
+
     def _count(self, usual: int) -> int:
         return max(2, round(usual * self._scale))
 
-    async def _cpu(self, requests: Sequence[Request], clients: int, events: int = 1) -> float:
+    async def _cpu(self, requests: Sequence[Request], clients: int, events: int) -> float:
         """Seconds for each request."""
         before = self._router.cpu()
         replies = await self._client.closed_loop(requests, clients)

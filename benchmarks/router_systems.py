@@ -29,6 +29,7 @@ ROUTER_CORE, OTHER_CORE = sorted(os.sched_getaffinity(0))[:2]
 class Router(NamedTuple):
     url: str
     pid: int
+    merges: bool = False  # whether a short answer's tokens may all share one event
 
     def cpu(self) -> float:
         """Seconds, in the kernel and out of it, over all its threads."""
@@ -72,7 +73,7 @@ def segue(
         router = [*command, "router", str(folder), "--port", str(port), *options, *router_options]
         server = _start(stack, ROUTER_CORE, router, port, {})
         peers.wait_for(server, "/ready", 120)
-        yield Router(server.url, server.pid)
+        yield Router(server.url, server.pid, merges="split" not in router_options)
 
 
 @contextlib.contextmanager
